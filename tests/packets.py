@@ -37,19 +37,19 @@ def in_records(hello, size):
 
 
 class Connection:
-    """Its first sequence number is about to wrap."""
+    """Unless another is given, its first sequence number is about to wrap."""
 
-    FIRST = 2**32 - 40
-
-    def __init__(self, port=8443, source_port=40000, far=FAR):
-        self.port, self.source_port, self.far = port, source_port, far
+    def __init__(self, port=8443, source_port=40000, far=FAR, first=2**32 - 40, far_first=0):
+        self.port, self.source_port, self.far, self.first, self.far_first = port, source_port, far, first, far_first
 
     def out(self, offset=0, payload=b"", flags="PA", ack=1):
-        tcp = TCP(sport=self.source_port, dport=self.port, seq=(self.FIRST + 1 + offset) % 2**32, ack=ack, flags=flags)
+        seq = (self.first + 1 + offset) % 2**32
+        tcp = TCP(sport=self.source_port, dport=self.port, seq=seq, ack=self.far_first + ack, flags=flags)
         return OUT / IP(src=NEAR, dst=self.far) / tcp / payload
 
     def back(self, offset=0, payload=b"", flags="PA"):
-        tcp = TCP(sport=self.port, dport=self.source_port, seq=1 + offset, ack=self.FIRST + 1, flags=flags)
+        seq = self.far_first + 1 + offset
+        tcp = TCP(sport=self.port, dport=self.source_port, seq=seq, ack=self.first + 1, flags=flags)
         return BACK / IP(src=self.far, dst=NEAR) / tcp / payload
 
     def handshake(self):

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from ipaddress import ip_address, ip_interface
+from typing import NamedTuple
 
 from sentry_agent.detect.flows import Flow
 from sentry_agent.detect.impostor import Identity
@@ -30,18 +31,27 @@ def _packed(text: str) -> bytes:
     return b""
 
 
+class _Suspicion(NamedTuple):
+    missed_at: float  # the end of the last span in which the flow was missing
+    silent_since: float | None  # set if it may have ended before the first of those spans did
+
+
 class HiddenFlows:
     """Also gives each flow its process."""
 
     def __init__(self, *, sees_every_close: bool) -> None:
         self._sees_every_close = sees_every_close
-        self._unsure_before = 0.0
+        self._unsure_before = self._lost_at = 0.0
         self._boot: str | None = None
-        self._suspects: dict[Flow, float] = {}  # each with the end of the last span in which it was missing
+        self._suspects: dict[Flow, _Suspicion] = {}
 
     def doubt(self, now: float) -> None:
         """Up to now, a flow may have ended unseen."""
         self._unsure_before = now
+
+    def lose(self, now: float) -> None:
+        """Up to now, a flow may also have begun unseen, on the ports of one that had ended."""
+        self._unsure_before = self._lost_at = now
 
     def compare(self, account: Account, flows: Iterable[Flow]) -> None:
         if self._boot not in (None, account.boot):
@@ -68,14 +78,17 @@ class HiddenFlows:
             elif account.complete and flow.since < account.after and _needs_a_socket(flow):
                 flow.missed += 1
                 if flow.missed == watch_limits.HIDDEN_REPORTS:
-                    self._suspects[flow] = account.before
+                    silent = flow.active_at < account.after
+                    self._suspects[flow] = _Suspicion(account.before, flow.active_at if silent else None)
 
     def forget(self, flow: Flow) -> None:
         self._suspects.pop(flow, None)
 
     def check(self, now: float) -> Iterator[tuple[Finding, Flow]]:
         """`now` is how far the feed has been read."""
-        for flow, missed_at in list(self._suspects.items()):
+        for flow, (missed_at, silent_since) in list(self._suspects.items()):
+            if silent_since is not None and silent_since < min(self._lost_at, flow.active_at):
+                flow.since, flow.missed = now, 0
             if flow.missed < watch_limits.HIDDEN_REPORTS:
                 del self._suspects[flow]
             elif self._outlived(flow, missed_at, now):

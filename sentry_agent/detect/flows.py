@@ -31,6 +31,11 @@ class End:
     awaited: int | None = None  # the sequence number at which a message that may hold a name starts
     tail: bytes = b""  # of the last segment, for a marker that two of them share
 
+    def open(self, seq: int) -> None:
+        self.first_seq = seq
+        if self.next_seq is None:
+            self.next_seq = self.awaited = seq + 1 & SEQUENCE
+
     def advance(self, seq: int) -> bool:
         step = 0 if self.next_seq is None else seq - self.next_seq & SEQUENCE
         if step > watch_limits.SEQUENCE_JUMP_BYTES:
@@ -58,7 +63,6 @@ class Flow:
     active_at: float = 0.0  # the last of them
     answered: bool = False
     closed: bool = False
-    reopened_by: End | None = None  # the end that has sent a new SYN
     name: str | None = None
     named_by: str | None = None
     frames: list[Frame] = field(default_factory=list)
@@ -187,15 +191,12 @@ class FlowTable:
 
 
 def _starts_again(flow: Flow, syn: Packet, sent: bool, now: float) -> bool:
-    """An established flow gives way only once both ends agree, or a stray SYN now and then would keep it young."""
-    end, other = (flow.near, flow.far) if sent else (flow.far, flow.near)
-    if now < flow.first or end.first_seq == syn.seq:  # read after what followed it, or repeated
+    """An established flow gives way only at the far end's word, or a stray SYN now and then would keep it young."""
+    if now < flow.first or (flow.near if sent else flow.far).first_seq == syn.seq:  # read late, or repeated
         return False
-    if syn.flags & ACK:
-        return flow.reopened_by is other
-    if flow.established:
-        flow.reopened_by = end
-    return not flow.established
+    if not flow.established:
+        return not syn.flags & ACK
+    return not sent and not (syn.flags & ACK and flow.near.first_seq == syn.ack - 1 & SEQUENCE)
 
 
 def _segment(flow: Flow, end: End, other: End, packet: Packet, now: float) -> None:
@@ -203,13 +204,13 @@ def _segment(flow: Flow, end: End, other: End, packet: Packet, now: float) -> No
     if flags & RST:
         flow.closed = True
         return
-    if flags & SYN and flow.reopened_by:
-        return
-    if flags & SYN and end.first_seq is None:
-        end.first_seq = packet.seq
-        if end.next_seq is None:
-            end.next_seq = end.awaited = packet.seq + 1 & SEQUENCE
+    if flags & SYN:
+        if end.first_seq is not None or (end is flow.near and flow.established and end.packets > 1):
+            return
+        end.open(packet.seq)
         if flags & ACK:
+            if other.first_seq is None:  # its SYN was missed, is yet to be read, or went to the flow that this replaces
+                other.open(packet.ack - 1 & SEQUENCE)
             flow.answered = True
             flow.outbound = other is flow.near
         elif flow.outbound is None:

@@ -48,12 +48,14 @@ class Burst:
             if (code := ctypes.get_errno()) in (errno.EAGAIN, errno.EINTR):
                 return []
             raise OSError(code, os.strerror(code))
-        frames, wall, now = [], time.time(), time.monotonic()
+        # The better of two readings: a pause between the clocks would put one feed's packets after another's.
+        offset = max(time.time() - time.monotonic(), time.time() - time.monotonic())
+        frames, now = [], time.monotonic()
         starts = range(0, count * _ROOM, _ROOM)
         for start, message, note in zip(
             starts, _MESSAGE.iter_unpack(self._messages), _NOTE.iter_unpack(self._notes), strict=False
         ):
-            size, age = message[-1], wall - note[3] - note[4] / 1e9
+            size, age = message[-1], now + offset - note[3] - note[4] / 1e9
             stepped = not -watch_limits.TICK < age < watch_limits.FRAME_AGE
             frames.append(as_frame((now if stepped else now - age, self._data[start : start + size], size, ETHERNET)))
         self._messages.raw = self._blank

@@ -1,12 +1,18 @@
 """Moves one host's packets from its feeds into its pipeline."""
 
 import asyncio
+import math
 import time
+from bisect import bisect
 from collections.abc import Callable
+from operator import attrgetter
 
 from sentry_agent.model import limits, watch_limits
-from sentry_agent.sensor.feed import Feeds
+from sentry_agent.sensor.feed import Feed, Feeds
 from sentry_agent.sensor.watch import Watch
+from sentry_agent.wire.pcap import Frame
+
+_TIME = attrgetter("time")
 
 
 class Reader:
@@ -15,7 +21,8 @@ class Reader:
         self.feeds, self.watch = feeds, watch
         self.dropped = 0
         self._guarded, self._loop = guarded, asyncio.get_running_loop()
-        self._resting = self._waiting = self._behind = self._closed = False
+        self._resting = self._waiting = self._behind = self._coming_back = self._closed = False
+        self._queues: dict[Feed, list[Frame]] = {feed: [] for feed in (feeds.data, *feeds.control)}
         for feed in feeds.control:
             self._loop.add_reader(feed.sock, guarded, self.read)
         self._wake()
@@ -38,7 +45,7 @@ class Reader:
 
     def close(self) -> None:
         self._closed = True
-        for feed in (self.feeds.data, *self.feeds.control):
+        for feed in self._queues:
             self._loop.remove_reader(feed.sock)
             feed.sock.close()
 
@@ -46,14 +53,7 @@ class Reader:
         if self._closed:
             return
         began = time.monotonic()
-        # Data is fetched first, so that the SYN and the DNS answer that came before it are at hand too.
-        frames = [] if self._resting else [(frame, self.feeds.data.sent) for frame in self.feeds.data.frames()]
-        full, self._behind = len(frames) == limits.FEED_BURST_PACKETS, False
-        for feed in self.feeds.control:
-            more = feed.frames()
-            self._behind |= len(more) == limits.FEED_BURST_PACKETS
-            frames += [(frame, feed.sent) for frame in more]
-        frames.sort(key=lambda entry: entry[0].time)
+        frames, full = self._fetch()
         for rehearsal in self.watch.rehearsals:
             frames = [entry for entry in frames if not rehearsal.takes(*entry)]
         see = self.watch.pipeline.see
@@ -63,6 +63,31 @@ class Reader:
             self._resting = True
             self._leave_data((time.monotonic() - began) * watch_limits.BULK_REST)
 
+    def _fetch(self) -> tuple[list[tuple[Frame, bool | None]], bool]:
+        """Frames in the order of their times, and whether data filled its burst.
+
+        The last feed has what the far end says. Nothing gets ahead of it, for its SYN-ACK is what tells a new
+        connection from an old one on the same ports, and its DNS answer what names a flow.
+        """
+        data, *control = self._queues.values()
+        full = not self._resting and not data and _fill(data, self.feeds.data)
+        backlogs = [bool(queue) or _fill(queue, feed) for queue, feed in zip(control, self.feeds.control, strict=True)]
+        self._behind, last, frames = any(backlogs), control[-1], []
+        until = last[-1].time if backlogs[-1] else math.inf
+        for feed, queue in self._queues.items():
+            due = len(queue) if queue is last else bisect(queue, until, key=_TIME)
+            frames += [(frame, feed.sent) for frame in queue[:due]]
+            del queue[:due]
+        if any(self._queues.values()) and not self._coming_back:
+            self._coming_back = True
+            self._loop.call_soon(self._guarded, self._come_back)
+        frames.sort(key=lambda entry: entry[0].time)
+        return frames, full
+
+    def _come_back(self) -> None:
+        self._coming_back = False
+        self.read()
+
     def tick(self) -> None:
         if self._closed:
             return
@@ -71,5 +96,11 @@ class Reader:
         missed = sum(feed.dropped() for feed in self.feeds.control)
         self.dropped += missed + self.feeds.data.dropped()
         if missed:
-            self.watch.hidden.doubt(now)
+            self.watch.hidden.lose(time.monotonic())
         self.watch.tick(now, caught_up=not self._behind)
+
+
+def _fill(queue: list[Frame], feed: Feed) -> bool:
+    """Whether more may be waiting."""
+    queue += feed.frames()
+    return len(queue) == limits.FEED_BURST_PACKETS

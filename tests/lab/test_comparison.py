@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import socket
+import struct
 import subprocess
 import sys
 import time
@@ -14,9 +15,10 @@ from scapy.layers.inet import IP, TCP
 
 from sentry_agent.lab.machine import inner
 from sentry_agent.lab.world import ROUTER, SERVER, wait_for
+from sentry_agent.model.limits import FEED_BURST_PACKETS
 from tests.lab import services
 from tests.lab.conftest import running
-from tests.lab.support import FORWARDED, INBOUND, RELAYED, apply, connect, echo, reaches, resolve, state
+from tests.lab.support import FORWARDED, INBOUND, RELAYED, apply, connect, echo, reaches, resolve, state, stopped
 from tests.lab.watching import AS_ITS_UNIT, PROGRAMS, act, drain, enrol, found, kinds, recorded, rewire, start_shim
 
 FORENSICS = 2222
@@ -43,7 +45,7 @@ ALTERED = [sys.executable, PROGRAMS / "altered_shim.py"]
 @pytest.fixture(scope="module")
 def lab():
     with running(
-        POLICY, hosts=["busy", "hider", "shrinker", "held", "rebooter", "off"], lease="20s", start=False
+        POLICY, hosts=["busy", "hider", "shrinker", "held", "reuser", "rebooter", "off"], lease="20s", start=False
     ) as lab:
         lab.by_name = {host.name: host for host in lab.hosts}
         for port in (FORWARDED, RELAYED):
@@ -90,6 +92,33 @@ def test_shrunken_counters_and_a_second_way_out_are_findings(lab):
     evidence = found(lab, "shrinker", "bytes_underreported")["evidence"]
     assert evidence["wire"] > 10 * evidence["reported"]
     assert kinds(lab, "shrinker").count("second_path") == 1
+
+
+def test_ports_that_are_used_again_make_a_new_flow_though_the_answers_are_read_late(lab):
+    host = lab.by_name["reuser"]
+
+    def call(data):
+        with host.socket() as sock:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # it ends with a reset
+            sock.bind(("", 5000))
+            sock.connect((SERVER, FORWARDED))
+            sock.sendall(data)
+
+    with lab.outside.socket(kind=socket.SOCK_DGRAM) as far, connect(host, SERVER, FORWARDED, socket.SOCK_DGRAM) as near:
+        far.settimeout(5)
+        far.bind((SERVER, FORWARDED))
+        near.send(b"?")
+        asker = far.recvfrom(1)[1]
+        with stopped(lab, "sensor"):
+            call(b"one")
+            for _ in range(4 * FEED_BURST_PACKETS):
+                far.sendto(b"!", asker)
+            call(b"another")
+
+    def shown():
+        return [(flow["sent"], flow["closed"]) for flow in lab.json("flows", "reuser") if flow["local_port"] == 5000]
+
+    wait_for(lambda: shown() == [(len(b"another"), True)], "the second connection, whole and over")
 
 
 CONTAINER = f"""
