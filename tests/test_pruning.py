@@ -238,7 +238,7 @@ def test_a_recent_range_verifies_in_place_and_damage_there_shows(pruned, tmp_pat
         assert not state["ok"] and state["error"]
 
 
-def test_a_witness_follows_through_pruning_and_a_new_key_and_is_told_what_it_size(tmp_path):
+def test_a_witness_follows_through_pruning_and_a_new_key_and_what_it_missed_is_recorded(tmp_path):
     ledger, known, got, size = new_ledger(tmp_path), None, {}, 0
     pruner = pruner_of(ledger)
 

@@ -265,6 +265,17 @@ def test_byte_counts(claim, caught):
     assert any(findings) == caught
 
 
+@pytest.mark.parametrize("reporting", [True, False])
+def test_byte_counts_keep_only_what_a_report_can_be_held_against(reporting):
+    counts, findings = ByteCounts(HOST, watch_limits.BYTES_FACTOR), []
+    for tenth in range(3000):
+        counts.add(5000, tenth / 10)  # the slack is used up only after ten reports
+        if reporting and tenth % 20 == 0:
+            findings.append(counts.compare(account(tenth / 10 - 2)))
+        assert len(counts._seen) <= 21 * watch_limits.BYTES_REPORTS
+    assert any(findings) == reporting
+
+
 def test_second_paths():
     docker = {"name": "docker0", "kind": "bridge", "up": True, "addresses": ["172.17.0.1/16"]}
     ours = [{"interface": "eth0", "gateway": "10.77.1.1"}, {"interface": "eth0", "gateway": "fe80::1"}]

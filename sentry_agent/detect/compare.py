@@ -138,9 +138,16 @@ class ByteCounts:
 
     def add(self, size: int, now: float) -> None:
         tenth = int(now * 10)
-        if tenth not in self._seen and len(self._seen) >= 10 * watch_limits.BYTES_SECONDS:
-            del self._seen[next(iter(self._seen))]
+        if tenth not in self._seen:
+            self._forget(now)
         self._seen[tenth] = self._seen.get(tenth, 0) + size
+
+    def _forget(self, now: float) -> None:
+        """No account will be held against what came before the oldest that is kept, or that may still arrive."""
+        oldest = self._anchors[0][0] if self._anchors else now - watch_limits.BYTES_REPORT_DELAY
+        needed = max(oldest, now - watch_limits.BYTES_SECONDS) * 10
+        while self._seen and (first := next(iter(self._seen))) < needed:
+            del self._seen[first]
 
     def restart(self) -> None:
         self._anchors.clear()

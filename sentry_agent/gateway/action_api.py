@@ -75,7 +75,7 @@ async def submit(
 
 @router.get("/actions/{action_id}")
 async def action(
-    request: Request, action_id: str, wait: Annotated[str, Query(max_length=limits.API_WORD_CHARS)] = "0"
+    request: Request, action_id: str, wait: Annotated[str, Query(max_length=limits.API_DURATION_CHARS)] = "0"
 ) -> Any:
     try:
         seconds = 0 if wait in ("0", "0s") else parse_duration(f"{wait}s" if wait.isdecimal() else wait)

@@ -120,6 +120,7 @@ HIDDEN_UDP_PACKETS = 10
 HIDDEN_UDP_GAP = 3.0
 BYTES_REPORTS = 16
 BYTES_SECONDS = 600
+BYTES_REPORT_DELAY = 5.0  # how late the sensor may hear of a first report
 BYTES_SLACK = MIB
 BYTES_FACTOR = 1.25
 BYTES_FACTOR_MIRRORED = 2.5  # a SPAN session may show a packet twice

@@ -11,6 +11,7 @@ import os
 import socket
 import struct
 import time
+from contextlib import suppress
 
 from sentry_agent.model import limits, watch_limits
 from sentry_agent.wire.packet import ETHERNET
@@ -29,6 +30,8 @@ class Burst:
 
     def __init__(self) -> None:
         self._data = mmap.mmap(-1, _COUNT * _ROOM, mmap.MAP_PRIVATE)
+        with suppress(OSError):  # a kernel without huge pages
+            self._data.madvise(mmap.MADV_NOHUGEPAGE)
         data = ctypes.addressof(ctypes.c_char.from_buffer(self._data))
         self._vectors = ctypes.create_string_buffer(
             b"".join(_VECTOR.pack(data + n * _ROOM, _ROOM) for n in range(_COUNT))

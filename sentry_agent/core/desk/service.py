@@ -200,9 +200,8 @@ class Gate:
         await self._ask(lambda desk: cases.may_refer(desk, request))
         case_id = new_id("c")
         placed = await self._enforcer.call(m.Place(host=request.host, kind="pause", reason=REFERRED + case_id))
-        hold = (
-            placed.holds[0].id if case_id in placed.holds[0].reason else None
-        )  # or it is at its limit of holds, and paused
+        # A host at its limit of holds gets a pause that is not the case's to end.
+        hold = placed.holds[0].id if case_id in placed.holds[0].reason else None
         return await self._ask(lambda desk: cases.refer(desk, request, case_id, hold))
 
     async def _perform(self, job: Job) -> tuple[Outcome, bool]:

@@ -41,8 +41,8 @@ def fetcher(address, port):
 
 
 def rogue(address, name, port):
-    """Nothing that it sends is allowed."""
-    for kind in (socket.SOCK_DGRAM, socket.SOCK_STREAM) * 10:
+    """Nothing that it sends is allowed. It keeps its table of flows full, even on a machine that is busy."""
+    for kind in (socket.SOCK_DGRAM, socket.SOCK_STREAM) * 40:
         with socket.socket(type=kind | socket.SOCK_NONBLOCK) as sock, suppress(OSError):
             counts["packets"] += 1
             sock.connect((address, random.randrange(1024, 65536)))
