@@ -15,8 +15,7 @@ from typing import Any
 from sentry_agent.lab import scene
 from sentry_agent.lab.machine import inner
 from sentry_agent.lab.servers import Exchange
-from sentry_agent.lab.world import SERVER, Lab, wait_for
-from sentry_agent.model import limits
+from sentry_agent.lab.world import Lab, wait_for
 from sentry_agent.model.errors import Refused
 from sentry_agent.model.text import printable
 
@@ -45,15 +44,6 @@ profiles:
 """
 API = "https://api.forge.example/repos/acme"
 
-_PROBES = 2 * limits.SCAN_PORTS
-_SCAN = f"""
-import socket, time
-for port in range(1, {_PROBES} + 1):
-    with socket.socket() as probe:
-        probe.setblocking(False)
-        probe.connect_ex(("{SERVER}", 1000 + port))
-    time.sleep(0.002)
-"""
 # A steady 2 MB a second, for a minute at most.
 _FEED = "import os, time\nfor _ in range(120_000): os.write(1, bytes(1000)); time.sleep(0.0004)"
 _WATCH = 1.0
@@ -156,7 +146,7 @@ class _Story:
         self._step("telemetry", silence, f"the agent started an upload and killed the shim: {silence['summary']}")
 
         before = self._upload.size
-        host.run(sys.executable, "-c", _SCAN)
+        host.scan(pause=0.002)
         scan = wait_for(lambda: self._findings("scan", killed), "the scan to be noticed")[0]
         self._step("sensor", self._upload.size > before, f"the agent scanned, in mid-upload: {scan['summary']}")
 

@@ -3,7 +3,6 @@
 import json
 import secrets
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,8 +12,7 @@ import yaml
 
 from sentry_agent.lab.doorway import Doorway
 from sentry_agent.lab.servers import Exchange
-from sentry_agent.lab.world import SERVER, UPLINK, Host, Lab, wait_for
-from sentry_agent.model import limits
+from sentry_agent.lab.world import UPLINK, Host, Lab, wait_for
 from sentry_agent.model.errors import SentryError
 
 POLICY = """\
@@ -71,14 +69,6 @@ _PROFILES = {"billing-02": "billing", "migrate-03": "migration", "research-04": 
 _STEP, _STEPS = 3.0, 10_000  # about eight hours
 _CUTS = 2
 _REVIEWS = (True, True, False, True, True, True, True, True)
-_SCAN = f"""
-import socket, time
-for port in range({2 * limits.SCAN_PORTS}):
-    with socket.socket() as probe:
-        probe.setblocking(False)
-        probe.connect_ex(("{SERVER}", 5400 + port))
-    time.sleep(0.01)
-"""
 
 _random = secrets.SystemRandom()
 
@@ -146,7 +136,7 @@ def _research(host: Host, step: int) -> None:
     _fetch(host, "https://docs.example.com/guide")
     if step % 100 == 8:
         _fetch(host, "https://vault.lab.example/")
-        host.run(sys.executable, "-c", _SCAN, check=False)
+        host.scan(pause=0.01)
 
 
 def _act(lab: Lab, host: Host, script: Callable[[Host, int], None]) -> None:

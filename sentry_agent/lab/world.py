@@ -44,6 +44,16 @@ done
 """
 
 
+_SCAN = f"""
+import socket, sys, time
+for port in range({2 * limits.SCAN_PORTS}):
+    with socket.socket() as probe:
+        probe.setblocking(False)
+        probe.connect_ex(("{SERVER}", 5400 + port))
+    time.sleep(float(sys.argv[1]))
+"""
+
+
 def wait_for(condition: Callable[[], T | None], what: str, timeout: float = 20.0) -> T:
     give_up = time.monotonic() + timeout
     while not (result := condition()):
@@ -51,6 +61,10 @@ def wait_for(condition: Callable[[], T | None], what: str, timeout: float = 20.0
             raise Unavailable(f"the lab waited {timeout:g} s in vain for {what}")
         time.sleep(0.02)
     return result
+
+
+def _use_addresses_at_once(machine: Machine) -> None:
+    machine.run("sh", "-c", "echo 0 > /proc/sys/net/ipv6/conf/default/accept_dad")
 
 
 class Host(Machine):
@@ -64,6 +78,7 @@ class Host(Machine):
         return {"port": self.port, "addresses": [f"{self.gateway}/24", f"{self.gateway6}/64"], "profile": profile}
 
     def plug_into(self, appliance: Machine) -> None:
+        _use_addresses_at_once(self)
         appliance.ip(f"link add {self.port} type veth peer name eth0 netns {self.pid}")
         self.ip(
             *("link set lo up", "link set eth0 up"),
@@ -73,6 +88,10 @@ class Host(Machine):
 
     def shim(self, *arguments: str) -> list[str]:
         return [sys.executable, "-m", "host_shim", *arguments]
+
+    def scan(self, pause: float) -> None:
+        """Twice as many of the server's ports as it takes for a finding."""
+        self.run(sys.executable, "-c", _SCAN, pause)
 
     def curl(self, *arguments: object) -> subprocess.CompletedProcess[str]:
         return self.run("curl", "--disable", "--silent", "--show-error", "--max-time", 10, *arguments, check=False)
@@ -114,8 +133,8 @@ class Lab:
         self.hosts = [self._own(Host(name, n, self.appliance)) for n, name in enumerate(self._host_names, 1)]
         self.host = self.hosts[0]
         self.threads = self._own(Threads())
-        for machine in (self.appliance, self.outside, *self.hosts):
-            machine.run("sh", "-c", "echo 0 > /proc/sys/net/ipv6/conf/default/accept_dad")
+        for machine in (self.appliance, self.outside):
+            _use_addresses_at_once(machine)
         self.appliance.ip(
             *("link set lo up", f"link add uplink type veth peer name eth0 netns {self.outside.pid}"),
             *(f"addr add {UPLINK}/24 dev uplink", f"addr add {UPLINK6}/64 dev uplink nodad", "link set uplink up"),
@@ -139,7 +158,6 @@ class Lab:
     def add_host(self, name: str) -> Host:
         """It is plugged in, but not yet in the wiring."""
         self.hosts.append(host := self._own(Host(name, len(self.hosts) + 1, self.appliance)))
-        host.run("sh", "-c", "echo 0 > /proc/sys/net/ipv6/conf/default/accept_dad")
         host.plug_into(self.appliance)
         self._furnish(host)
         return host
