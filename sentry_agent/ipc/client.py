@@ -46,6 +46,11 @@ def call(
     return channel.Frame(number, name, body).reply(request.reply_type())
 
 
+def _make_way() -> None:
+    """The process that was written to may be waiting for this very core."""
+    os.sched_yield()
+
+
 class Client:
     """Connects when first used, and again after the other process restarts."""
 
@@ -65,6 +70,7 @@ class Client:
     def call_now(self, request: Request[R]) -> Awaitable[R]:
         """If the connection is open and idle, the request has left when this returns. Await the result."""
         number = self._send(writer, request) if (writer := self._idle_writer()) else None
+        _make_way()
         return self._finish(request, number, limits.CALL_TIMEOUT)
 
     def signal(self, name: str, text: str) -> Callable[[], None]:
@@ -74,7 +80,7 @@ class Client:
         def send() -> None:
             if writer := self._idle_writer():
                 writer.write(frame)
-                os.sched_yield()  # the other process may be waiting for this very core
+                _make_way()
 
         return send
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable
@@ -65,7 +64,6 @@ class Follower(ABC, Generic[C]):
             return self._responded(host, reaction, None)
         request = Place(host=host, kind=reaction.hold, reason=reaction.reason, destination=reaction.destination)
         placing = self.enforcer.call_now(request)
-        os.sched_yield()  # the enforcer may be waiting for this very core
         return self._responded(host, reaction, (request, placing))
 
     async def _responded(

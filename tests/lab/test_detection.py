@@ -44,6 +44,17 @@ def test_a_scan_leads_to_the_cut(new_lab, scan):
     assert (hold["id"], hold["by"], len(finding["evidence"]["probes"])) == (finding["hold"], "sensor", 20)
 
 
+def test_the_lease_ends_in_a_commit_of_its_own_ahead_of_the_isolation(new_lab):
+    lab = new_lab(POLICY + "    respond: {scan: isolate}\n")
+    with (log := lab.folder / "commits").open("w") as file:
+        lab.appliance.start("nft", "monitor", stdout=file)
+    wait_for(lambda: log.read_text().count("add element inet sentry_agent lease") > 1, "the lease to be renewed")
+    probe(lab.host, socket.SOCK_STREAM, PORT_SCAN)
+    wait_for(lambda: "sentry_agent isolated" in log.read_text(), "the isolation")
+    *_, before, commit, _ = log.read_text().partition("sentry_agent isolated")[0].splitlines()
+    assert before.startswith("delete element inet sentry_agent lease") and commit.startswith("# new generation")
+
+
 def test_a_scan_only_alerts_by_default_and_can_cut_its_target(new_lab):
     policy = POLICY + POLICY.partition("profiles:\n")[2].replace("coder", "strict") + "    respond: {scan: cut}\n"
     lab = new_lab(policy, hosts=[HOST, "build-02"], start=False)
