@@ -70,6 +70,8 @@ class Access:
 
 
 def _cause(error: BaseException) -> str:
+    if isinstance(error, ConnectionError) and error.errno:
+        return os.strerror(error.errno).lower()
     return printable(str(error).removeprefix("nats: ").strip()[: fleet_limits.CAUSE_CHARS]) or "no answer in time"
 
 

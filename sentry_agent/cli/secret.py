@@ -39,8 +39,12 @@ def set_secret(context: typer.Context, name: Name, as_json: Json = False) -> Non
 def list_secrets(context: typer.Context, as_json: Json = False) -> None:
     """List the secrets' names."""
     found = ask_core(state_folder(context), m.ListSecrets()).secrets
-    lines = [f"{s.name}: version {s.version}, set {s.updated[:19]}Z, {s.placeholders} placeholders" for s in found]
     sources = known_wiring(state_folder(context)).secrets
+    lines = [
+        f"{s.name}: version {s.version}, set {s.updated[:19]}Z, {s.placeholders} placeholders"
+        + "; not used, since appliance.yaml names a source" * (s.name in sources)
+        for s in found
+    ]
     kinds = {name: "file" if source.file else "command" for name, source in sources.items()}
     lines += [f"{name}: from a {kind}, which `status` reports on if it fails" for name, kind in kinds.items()]
     value = [secret.model_dump() | {"source": "vault"} for secret in found]
