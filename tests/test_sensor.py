@@ -1,13 +1,17 @@
 """The sensor's decisions, at their edges."""
 
+import asyncio
 from ipaddress import ip_address, ip_network
 from typing import get_args
 
 import pytest
 from scapy.layers.inet import IP, TCP, UDP
+from scapy.layers.inet6 import ICMPv6EchoReply, ICMPv6EchoRequest, ICMPv6ND_NA, ICMPv6ND_NS, IPv6
 from scapy.layers.l2 import ARP
 from scapy.layers.vxlan import VXLAN
 
+from sentry_agent.core.console.describe import under_way
+from sentry_agent.core.hosts import Hosts
 from sentry_agent.detect.compare import ByteCounts, HiddenFlows, second_paths
 from sentry_agent.detect.flows import FlowTable
 from sentry_agent.detect.impostor import Identity
@@ -336,3 +340,27 @@ def test_mistakes_in_the_wiring_of_a_mirror(old, new, message):
     with pytest.raises(InputError, match=message) as error:
         parse_wiring(WIRING.replace(old, new), "appliance.yaml")
     assert "hunter2" not in str(error.value)
+
+
+def test_the_console_shows_a_ping_as_an_open_flow_and_no_neighbour_discovery():
+    near, gateway, far = "fd77:1::2", "fd77:1::1", "2001:db8::1"
+    packets = [
+        OUT / IPv6(src=near, dst=gateway) / ICMPv6ND_NS(tgt=gateway),
+        BACK / IPv6(src=gateway, dst=near) / ICMPv6ND_NA(tgt=gateway),
+        OUT / IPv6(src=near, dst=far) / ICMPv6EchoRequest(data=b"ping"),
+        BACK / IPv6(src=far, dst=near) / ICMPv6EchoReply(data=b"ping"),
+    ]
+    flows = [flow.summary() for flow in Seen(PortJudge, packets).flows if flow.answered]
+    assert len(flows) == 2 and [line.text for line in under_way(flows, {gateway})] == [f"icmp to [{far}]"]
+
+
+@pytest.mark.parametrize(("host", "responses"), [("a", 1), ("gone", 0)])
+def test_the_core_drops_a_finding_whose_host_was_removed_meanwhile(host, responses):
+    asked = []
+
+    async def respond(name, reaction):
+        asked.append(name)
+        raise InputError(f"no host is named {name}")
+
+    asyncio.run(Hosts(None, lambda: CONFIG, respond, None).found(host, Finding("telemetry_silent", "no batch", {})))
+    assert len(asked) == responses

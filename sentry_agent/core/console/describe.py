@@ -101,6 +101,17 @@ def flow(data: Data) -> Line:
     return Line("Flow", f"{data['protocol']} {way} {far}" + (f":{port}" if port else ""), detail, claim=claim)
 
 
+def under_way(flows: list[Data], gateways: set[str]) -> list[Line]:
+    """The largest first, and none of a host's housekeeping."""
+
+    def housekeeping(data: Data) -> bool:
+        neighbours = data["protocol"] == "icmp" and data["outbound"] is None  # no echo opened it
+        return neighbours or (data["remote"] in gateways and data["remote_port"] in (53, 80, 123))
+
+    shown = (data for data in flows if data["received"] and not (data["closed"] or housekeeping(data)))
+    return [flow(data) for data in sorted(shown, key=lambda data: -data["sent"] - data["received"])]
+
+
 def _finding(data: Data) -> Line:
     tone: Tone = "warn" if data["response"] == "record" else "bad"
     return Line("Finding", data["summary"], f"{words(data['finding'])}; the response is {data['response']}", tone)

@@ -51,11 +51,9 @@ async def overview_page(request: Request, site: TheSite) -> Response:
 
 async def _open_flows(site: Site, host: str) -> list[describe.Line]:
     flows = (await site.backend.ask(AskSensor(about="flows", host=host))).value["flows"]
-    under_way = (flow for flow in flows if not flow["closed"] and flow["protocol"] != "icmp6" and flow["received"])
     wired = site.backend.config().wiring.hosts.get(host)
     ours = {str(address) for address in wired.gateways.values()} if wired else set()
-    flowing = [flow for flow in under_way if flow["remote"] not in ours or flow["remote_port"] not in (53, 80, 123)]
-    return [describe.flow(flow) for flow in sorted(flowing, key=lambda flow: -flow["sent"] - flow["received"])]
+    return describe.under_way(flows, ours)
 
 
 @routes.get("/hosts/{host}", openapi_extra=needs("viewer"))
