@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from sentry_agent.ipc.messages import Done, Request
-from sentry_agent.model import action_limits
+from sentry_agent.model import action_limits, limits
 from sentry_agent.model.asks import Ask, Opinion, Parameters
 from sentry_agent.model.base import Model
 from sentry_agent.model.calls import Outcome, Rendered
@@ -24,7 +24,9 @@ def _words(text: str) -> str:
 
 
 Words = Annotated[str, AfterValidator(_words)]
-DestinationText = Annotated[str, Field(max_length=300), AfterValidator(lambda text: str(parse_destination(text)))]
+DestinationText = Annotated[
+    str, Field(max_length=limits.DESTINATION_CHARS), AfterValidator(lambda text: str(parse_destination(text)))
+]
 
 
 class View(Model):

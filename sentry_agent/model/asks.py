@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from sentry_agent.model import action_limits
+from sentry_agent.model import action_limits, limits
 from sentry_agent.model.base import Model
 from sentry_agent.model.errors import InputError
 
@@ -59,7 +59,7 @@ class HeldRequest(Model):
 
 
 class Ask(Model):
-    action: Annotated[str, Field(max_length=63)]
+    action: Annotated[str, Field(max_length=limits.IDENTIFIER_CHARS)]
     target: Target
     parameters: Parameters = Field(default_factory=dict)
     evidence: Evidence = None

@@ -8,7 +8,7 @@ from sentry_agent.model import watch_limits
 from sentry_agent.model.base import Model
 
 Text = Annotated[str, Field(max_length=watch_limits.REPORT_TEXT)]
-Short = Annotated[str, Field(max_length=256)]
+Short = Annotated[str, Field(max_length=watch_limits.REPORT_WORD)]
 Count = Annotated[int, Field(ge=0, lt=2**64)]
 Id = Annotated[int, Field(ge=0, lt=2**32)]
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -30,7 +30,7 @@ class Process(_Claim):
     seccomp: Short | None = None
     no_new_privileges: bool | None = None
     capabilities: Short | None = None
-    namespaces: Annotated[dict[Short, Count], Field(max_length=16)] = Field(
+    namespaces: Annotated[dict[Short, Count], Field(max_length=watch_limits.REPORT_KINDS)] = Field(
         default_factory=dict
     )  # those that differ from the shim's
     lsm: Short | None = None
@@ -53,7 +53,7 @@ class Interface(_Claim):
     kind: Short = ""  # empty for hardware
     master: Short | None = None
     up: bool = False
-    addresses: Annotated[list[Short], Field(max_length=256)] = Field(default_factory=list)
+    addresses: Annotated[list[Short], Field(max_length=watch_limits.REPORT_ADDRESSES)] = Field(default_factory=list)
     sent: Count = 0
     received: Count = 0
 
@@ -89,7 +89,7 @@ class Report(_Claim):
     inventory: dict[Part, Annotated[dict[Text, Text], Field(max_length=watch_limits.REPORT_ITEMS)]] = Field(
         default_factory=dict
     )
-    left_out: Annotated[dict[Short, Count], Field(max_length=16)] = Field(default_factory=dict)
+    left_out: Annotated[dict[Short, Count], Field(max_length=watch_limits.REPORT_KINDS)] = Field(default_factory=dict)
 
 
 class Owner(_Claim):

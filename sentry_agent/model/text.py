@@ -20,7 +20,7 @@ _UNITS = {
     for spelling in spellings.split()
 }
 _AMOUNT = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,6})?)\s*([a-z]+)\s*")
-_IDENTIFIER = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+_IDENTIFIER = re.compile(rf"[A-Za-z0-9][A-Za-z0-9_.-]{{0,{limits.IDENTIFIER_CHARS - 1}}}")
 
 
 def printable(text: str) -> str:

@@ -99,6 +99,9 @@ CUT_QUIET = 2.0
 # Telemetry
 REPORT_INTERVAL = 2.0
 REPORT_TEXT = 1024
+REPORT_WORD = 256
+REPORT_KINDS = 16  # of namespaces, and of what was left out
+REPORT_ADDRESSES = 256  # of one interface
 REPORT_SOCKETS = 4096
 REPORT_PROCESSES = 8192
 REPORT_ITEMS = 8192

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
+from sentry_agent.model import console_limits
 from sentry_agent.model.errors import InputError
 from sentry_agent.model.records import ReleaseRule
 from sentry_agent.model.text import Identifier
@@ -28,9 +29,9 @@ def _origin(text: str) -> str:
 
 class Sso(Section):
     issuer: Annotated[str, AfterValidator(_issuer)]
-    client_id: Annotated[str, Field(min_length=1, max_length=255)]
+    client_id: Annotated[str, Field(min_length=1, max_length=console_limits.SSO_SETTING_CHARS)]
     client_secret: Identifier | None = None
-    claim: Annotated[str, Field(min_length=1, max_length=255)] = "email"
+    claim: Annotated[str, Field(min_length=1, max_length=console_limits.SSO_SETTING_CHARS)] = "email"
 
 
 class Console(Section):

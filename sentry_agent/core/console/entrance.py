@@ -55,7 +55,7 @@ async def login(site: TheSite, to: str = "/") -> Response:
 
 
 class TokenLogin(Body):
-    token: Annotated[str, Field(max_length=200)]
+    token: Annotated[str, Field(max_length=console_limits.TOKEN_CHARS)]
 
 
 @routes.post("/auth/token", openapi_extra=needs("nobody"))

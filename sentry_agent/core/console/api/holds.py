@@ -11,7 +11,7 @@ from sentry_agent.core.console.site import Site
 from sentry_agent.ipc import messages as m
 from sentry_agent.ipc.api import PREFIX
 from sentry_agent.ipc.console import PlaceFor
-from sentry_agent.model import console_limits
+from sentry_agent.model import console_limits, limits
 from sentry_agent.model.destination import Protocol
 from sentry_agent.model.errors import InputError
 from sentry_agent.model.records import HoldKind
@@ -32,9 +32,7 @@ class Isolate(Pause):
 
 
 class _Path(Pause):
-    destination: str = Field(
-        min_length=1, max_length=console_limits.DESTINATION_CHARS, examples=["docs.example.com:443"]
-    )
+    destination: str = Field(min_length=1, max_length=limits.DESTINATION_CHARS, examples=["docs.example.com:443"])
     protocol: Protocol | None = None
 
 

@@ -28,7 +28,9 @@ _COLUMNS = ("record", "time", "host", "label", "text", "detail", "claim", "count
 
 Index = Annotated[int, Path(ge=0, le=_INDEX_MAX)]
 Before = Annotated[int | None, Query(ge=0, le=_INDEX_MAX, description="The `next` of the page before.")]
-_Moment = Annotated[str, Query(max_length=40, description="As in ISO 8601; UTC unless it says otherwise.")]
+_Moment = Annotated[
+    str, Query(max_length=console_limits.MOMENT_CHARS, description="As in ISO 8601; UTC unless it says otherwise.")
+]
 
 
 def _seconds(moment: str) -> float | None:
