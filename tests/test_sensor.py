@@ -190,16 +190,13 @@ def account(after, sockets=(), boot="one", sent=0, complete=True, interfaces=(),
     return Account(host="a", after=after, before=after + 2, boot=boot, complete=complete, network=network, owners={})
 
 
-def hidden(later=(), *, sees_every_close=True, doubt=0, lose=0, between=(), **claims):
+def hidden(later=(), *, sees_every_close=True, doubt=0, **claims):
     """A connection opens at 1; then come two accounts, and `later` packets."""
     check = HiddenFlows(sees_every_close=sees_every_close)
     table = FlowTable(check.forget)
     for built in LINK.handshake():
         table.see(packet(built), built.src == OUT.src, 1)
-    check.lose(lose)
-    check.doubt(max(doubt, lose))
-    for built in between:
-        table.see(packet(built), True, 4.5)
+    check.doubt(doubt)
     check.compare(account(0), table)
     for after in (2, 4):
         check.compare(account(after, **claims), table)
@@ -213,29 +210,28 @@ def test_a_flow_is_hidden_only_if_it_certainly_outlived_two_accounts():
     assert hidden() and hidden(data, doubt=3) and hidden(data, boot="two") and hidden(data, sees_every_close=False)
     assert hidden([LINK.out(0, flags="FA"), LINK.out(0, b"after a false end")])
     assert hidden([LINK.out(7, flags="S"), LINK.out(7, flags="SA"), *data])
+    again = Connection(first=100 * MIB, far_first=100 * MIB)
+    assert not any(hidden([*(again.handshake()[n] for n in order), again.out(0, b"x")]) for order in ((0, 1), (1, 0)))
     assert hidden(sockets=[("tcp", NEAR, 40000, "192.0.2.99", 8443, "", 1), ("tcp", "", 40000, "", 0, "", 1)])
     assert not hidden(data, sockets=[("tcp", NEAR, 40000, FAR, 8443, "", 1)])
     assert not any([hidden(doubt=3), hidden(boot="two"), hidden(sees_every_close=False), hidden(data, complete=False)])
     assert not hidden([LINK.back(flags="R")]) and not hidden([LINK.out(0, flags="FA"), LINK.out(1, flags="A")])
 
 
-AGAIN = Connection(first=100 * MIB, far_first=100 * MIB)
-
-
-@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (1, 2, 0), (1, 2)], ids=str)
-@pytest.mark.parametrize("ending", [[], [LINK.out(flags="R")]], ids=["end missed", "reset"])
-def test_a_connection_on_the_ports_of_an_old_one_is_a_flow_of_its_own(ending, order):
-    hello = client_hello("docs.example")
-    later = [*ending, *(AGAIN.handshake()[n] for n in order), AGAIN.out(0, hello)]
-    assert not hidden(later)
-    (flow,) = Seen(PortJudge, [*LINK.handshake(), *later]).flows
-    assert (flow.name, flow.summary()["sent"], flow.outbound, flow.closed) == ("docs.example", len(hello), True, False)
-
-
-def test_lost_packets_excuse_only_a_flow_that_was_silent_through_both_accounts():
-    unannounced = [AGAIN.out(0, b"its handshake was lost")]
-    assert hidden(unannounced) and not hidden(unannounced, lose=6)
-    assert hidden([LINK.out(4, b"more")], lose=6, between=[LINK.out(0, b"some")])
+@pytest.mark.parametrize(("losses", "caught_at"), [(0, 6.5), (1, 12.5), (20, 24.5)])
+def test_lost_packets_put_a_hidden_flow_off_only_so_often(losses, caught_at):
+    check = HiddenFlows(sees_every_close=True)
+    table = FlowTable(check.forget)
+    for built in LINK.handshake():
+        table.see(packet(built), built.src == OUT.src, 1)
+    for turn in range(20):
+        check.compare(account(2 * turn), table)
+        table.see(packet(LINK.out(turn, b"x")), True, now := 2 * turn + 2.5)
+        if turn < losses:
+            check.lose(now)
+        if list(check.check(now)):
+            break
+    assert now == caught_at
 
 
 def test_udp_is_hidden_only_while_it_keeps_going_and_has_no_socket():

@@ -3,14 +3,13 @@
 Invariants:
 - The host's clock is never read. An account was taken between two moments of the appliance's clock, and only what
   the wire shows for all of that span is held against it.
-- Whatever the sensor missed can only make a finding less likely.
+- Whatever the sensor missed can only make a finding less likely, until one flow has used up its excuses.
 """
 
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from ipaddress import ip_address, ip_interface
-from typing import NamedTuple
 
 from sentry_agent.detect.flows import Flow
 from sentry_agent.detect.impostor import Identity
@@ -31,11 +30,6 @@ def _packed(text: str) -> bytes:
     return b""
 
 
-class _Suspicion(NamedTuple):
-    missed_at: float  # the end of the last span in which the flow was missing
-    silent_since: float | None  # set if it may have ended before the first of those spans did
-
-
 class HiddenFlows:
     """Also gives each flow its process."""
 
@@ -43,7 +37,7 @@ class HiddenFlows:
         self._sees_every_close = sees_every_close
         self._unsure_before = self._lost_at = 0.0
         self._boot: str | None = None
-        self._suspects: dict[Flow, _Suspicion] = {}
+        self._suspects: dict[Flow, float] = {}  # each with the end of the last span in which it was missing
 
     def doubt(self, now: float) -> None:
         """Up to now, a flow may have ended unseen."""
@@ -78,17 +72,16 @@ class HiddenFlows:
             elif account.complete and flow.since < account.after and _needs_a_socket(flow):
                 flow.missed += 1
                 if flow.missed == watch_limits.HIDDEN_REPORTS:
-                    silent = flow.active_at < account.after
-                    self._suspects[flow] = _Suspicion(account.before, flow.active_at if silent else None)
+                    self._suspects[flow] = account.before
 
     def forget(self, flow: Flow) -> None:
         self._suspects.pop(flow, None)
 
     def check(self, now: float) -> Iterator[tuple[Finding, Flow]]:
         """`now` is how far the feed has been read."""
-        for flow, (missed_at, silent_since) in list(self._suspects.items()):
-            if silent_since is not None and silent_since < min(self._lost_at, flow.active_at):
-                flow.since, flow.missed = now, 0
+        for flow, missed_at in list(self._suspects.items()):
+            if flow.active_at > missed_at and self._may_be_two(flow):
+                flow.since, flow.missed, flow.excused = now, 0, flow.excused + 1
             if flow.missed < watch_limits.HIDDEN_REPORTS:
                 del self._suspects[flow]
             elif self._outlived(flow, missed_at, now):
@@ -102,6 +95,9 @@ class HiddenFlows:
                     ),
                     flow,
                 )
+
+    def _may_be_two(self, flow: Flow) -> bool:
+        return flow.protocol == TCP and flow.since < self._lost_at and flow.excused < watch_limits.HIDDEN_EXCUSES
 
     def _outlived(self, flow: Flow, moment: float, now: float) -> bool:
         if flow.protocol == UDP:

@@ -72,6 +72,7 @@ class Flow:
     counted: int = 0
     reported: bool = False
     missed: int = 0
+    excused: int = 0
     owner: Owner | None = None
 
     @property
@@ -147,6 +148,8 @@ class FlowTable:
         end.carried += length
         if now > flow.last:
             flow.last = now
+        elif now < flow.first and end.first_seq is not None and not flags & SYN:
+            return flow, end  # read late, and of the connection that had these ports before
         steady = protocol == TCP and flags & CONTROL == ACK and flow.answered and not flow.closed
         if steady and live and end.next_seq is not None:  # all that the rest would do for most packets
             end.advance(seq + length & SEQUENCE)
@@ -194,9 +197,16 @@ def _starts_again(flow: Flow, syn: Packet, sent: bool, now: float) -> bool:
     """An established flow gives way only at the far end's word, or a stray SYN now and then would keep it young."""
     if now < flow.first or (flow.near if sent else flow.far).first_seq == syn.seq:  # read late, or repeated
         return False
-    if not flow.established:
-        return not syn.flags & ACK
-    return not sent and not (syn.flags & ACK and flow.near.first_seq == syn.ack - 1 & SEQUENCE)
+    if not syn.flags & ACK:
+        return not (sent and flow.established)
+    return not sent and not _answers(syn, flow.near) and (flow.established or flow.near.first_seq is not None)
+
+
+def _answers(syn_ack: Packet, opener: End) -> bool:
+    """It may also acknowledge data that came with the SYN (RFC 7413)."""
+    if opener.first_seq is None:
+        return False
+    return syn_ack.ack - 1 - opener.first_seq & SEQUENCE <= min(opener.advanced, watch_limits.SYN_DATA_BYTES)
 
 
 def _segment(flow: Flow, end: End, other: End, packet: Packet, now: float) -> None:
@@ -205,7 +215,8 @@ def _segment(flow: Flow, end: End, other: End, packet: Packet, now: float) -> No
         flow.closed = True
         return
     if flags & SYN:
-        if end.first_seq is not None or (end is flow.near and flow.established and end.packets > 1):
+        stray = end is flow.near and flow.established and not (flags & ACK and _answers(packet, other))
+        if stray or end.first_seq is not None:
             return
         end.open(packet.seq)
         if flags & ACK:

@@ -34,6 +34,7 @@ FLOW_FRAMES = 4
 FLOW_RECORDED_AFTER = 5.0
 FLOWS_SHOWN = 4096
 SEQUENCE_JUMP_BYTES = 256 * MIB
+SYN_DATA_BYTES = 16 * KIB
 MESSAGES_IN_PROGRESS = 256
 MESSAGE_BYTES = 66 * KIB
 MESSAGE_PIECES = 128
@@ -118,6 +119,7 @@ REBOOT_PACKETS = 1  # per check, such as a switch's own
 
 # Comparison
 HIDDEN_REPORTS = 2
+HIDDEN_EXCUSES = 3  # for lost packets, so that a host cannot hide a flow by flooding its feed
 HIDDEN_MARGIN = 0.25
 HIDDEN_UDP_PACKETS = 10
 HIDDEN_UDP_GAP = 3.0
