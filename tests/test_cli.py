@@ -77,6 +77,14 @@ def test_holds_can_be_placed_but_not_lifted_while_stopped(ready):
         ready(*usage.split(), status=2)
 
 
+def test_a_stored_secret_that_a_source_overrides_is_marked(ready):
+    for name in ("forge", "other"):
+        ready("secret", "set", name, stdin="value-1")
+    (ready.state / "appliance.yaml").write_text(WIRING + "secrets: {forge: {file: /etc/forge/token}}\n")
+    lines = ready("secret", "list").stdout.splitlines()
+    assert [line.partition(":")[0] for line in lines if "not used" in line] == ["forge"]
+
+
 def test_secrets_and_the_ledger(ready, tmp_path):
     for mistake in (["forge", "hunter2"], ["forge", "--value=hunter2"], ["forge=hunter2"]):
         assert "hunter2" not in ready("secret", "set", *mistake, status=2).stderr

@@ -19,6 +19,7 @@ import dns.asyncresolver
 import dns.exception
 
 from sentry_agent import __version__
+from sentry_agent.ipc.outbound import trusting
 from sentry_agent.model import box_limits, limits
 from sentry_agent.model.errors import Refused, Unavailable
 from sentry_agent.policy.config import Config
@@ -66,12 +67,7 @@ def _request(parts: SplitResult, message_id: str, body: bytes, secret: str | Non
     return "\r\n".join(lines).encode() + body
 
 
-@functools.lru_cache(1)
-def client_context(roots: str | None) -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    if roots:
-        context.load_verify_locations(cadata=roots)
-    return context
+client_context = functools.lru_cache(1)(trusting)
 
 
 async def addresses_of(name: str, config: Config) -> list[str]:

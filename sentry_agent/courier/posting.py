@@ -2,15 +2,13 @@
 
 import asyncio
 import logging
-import os
-from contextlib import suppress
-from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sentry_agent.bus import subjects
 from sentry_agent.ipc.client import Client
 from sentry_agent.ipc.fleet import GetPosting, Link, Posting
+from sentry_agent.ipc.outbound import address_of
 from sentry_agent.model import fleet_limits
 from sentry_agent.model.errors import SentryError, Unavailable
 from sentry_agent.model.files import read_limited
@@ -20,23 +18,6 @@ if TYPE_CHECKING:
     from sentry_agent.courier.service import Courier
 
 log = logging.getLogger(__name__)
-
-
-async def _resolve(host: str, resolvers: tuple[str, ...]) -> str:
-    """Under `run`, /run is hidden, and on many systems resolv.conf is a link into it."""
-    with suppress(ValueError):
-        return str(ip_address(host))
-    if os.path.exists("/etc/resolv.conf"):
-        return host
-    import dns.asyncresolver
-    import dns.exception
-
-    resolver = dns.asyncresolver.Resolver(configure=False)
-    resolver.nameservers = list(resolvers)
-    for kind in ("A", "AAAA"):
-        with suppress(dns.exception.DNSException):
-            return str((await resolver.resolve(host, kind))[0])
-    return host  # it may be in /etc/hosts
 
 
 def _hire(home: Path, core: Client, posting: Posting) -> "Courier | None":
@@ -51,7 +32,7 @@ def _hire(home: Path, core: Client, posting: Posting) -> "Courier | None":
         tls_context(member.authority, member.certificate + key),
         subjects.to(member.name, "inbox"),
         fleet_limits.COURIER_DIAL_STAGGER,
-        lambda host: _resolve(host, posting.resolvers),
+        lambda host: address_of(host, posting.resolvers),
     )
     return Courier(core, member, posting.signers, access)
 

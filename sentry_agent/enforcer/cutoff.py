@@ -9,22 +9,27 @@ import json
 import logging
 import os
 import signal
+import socket
+import ssl
 import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import NoReturn
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from pyroute2 import IPRoute
 
 from sentry_agent.enforcer import network
 from sentry_agent.enforcer.links import Links
+from sentry_agent.ipc.outbound import address_of, trusting
 from sentry_agent.model import watch_limits
 from sentry_agent.model.errors import SentryError, Unavailable
 from sentry_agent.model.files import read_limited
-from sentry_agent.policy.watching import Cutter, WatchedHost
+from sentry_agent.policy.config import Config
+from sentry_agent.policy.document import decode
+from sentry_agent.policy.watching import Cutter
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +38,12 @@ class Cutoffs:
     """Keeps each host cut while it is isolated. What fails is tried again, and a restart cuts again."""
 
     def __init__(
-        self, hosts: Mapping[str, WatchedHost], isolated: Callable[[str], bool], on_change: Callable[[], None]
+        self, config: Callable[[], Config], isolated: Callable[[str], bool], on_change: Callable[[], None]
     ) -> None:
         self.cut_at: dict[str, float] = {}  # on the monotonic clock
         self.problems: dict[str, str] = {}
-        self._cutters = {name: host.cut for name, host in hosts.items() if host.cut}
-        self._isolated, self._on_change = isolated, on_change
+        self._cutters = {name: host.cut for name, host in config().wiring.watched.items() if host.cut}
+        self._config, self._isolated, self._on_change = config, isolated, on_change
         self._due = {name: asyncio.Event() for name in self._cutters}
         self._tried: set[str] = set()  # a hook that failed may have cut all the same
         self._busy: set[str] = set()
@@ -82,15 +87,15 @@ class Cutoffs:
         if self._isolated(name):
             self._tried.add(name)
             if cutter.link or name not in self.cut_at:  # a link is kept down, whoever brings it up
-                await asyncio.to_thread(_act, cutter, name, "cut")
+                await asyncio.to_thread(_act, cutter, name, "cut", self._config())
                 self.cut_at.setdefault(name, time.monotonic())
         elif name in self._tried:
             self.cut_at.pop(name, None)
-            await asyncio.to_thread(_act, cutter, name, "restore")
+            await asyncio.to_thread(_act, cutter, name, "restore", self._config())
             self._tried.remove(name)
 
 
-def _act(cutter: Cutter, host: str, action: str) -> None:
+def _act(cutter: Cutter, host: str, action: str, config: Config) -> None:
     try:
         if cutter.link:
             with network.netlink(IPRoute, f"change {cutter.link}") as route:
@@ -98,7 +103,7 @@ def _act(cutter: Cutter, host: str, action: str) -> None:
         elif cutter.command:
             _run(cutter.command, host, action)
         elif cutter.webhook:
-            _post(cutter.webhook, cutter.token_file, host, action)
+            _post(cutter.webhook, cutter.token_file, host, action, config)
     except (SentryError, OSError, http.client.HTTPException, ValueError) as error:
         raise Unavailable(f"the {action} failed, and is being tried again: {error}") from None
 
@@ -116,15 +121,30 @@ def _run(command: tuple[str, ...], host: str, action: str) -> None:
         raise Unavailable(f"{command[0]} ended with status {child.returncode}")
 
 
-def _post(url: str, token_file: str | None, host: str, action: str) -> None:
-    parts, headers = urlsplit(url), {"Content-Type": "application/json"}
+def _token(path: str) -> str:
+    token = decode(read_limited(Path(path), watch_limits.HOOK_TOKEN_BYTES), path).strip()
+    if not (token and token.isascii() and token.isprintable()):
+        raise Unavailable(f"{path} must hold one line of ASCII")
+    return token
+
+
+def _connect(url: SplitResult, config: Config) -> socket.socket:
+    name, secure = url.hostname or "", url.scheme == "https"
+    address = asyncio.run(address_of(name, config.resolvers))
+    sock = socket.create_connection((address, url.port or (443 if secure else 80)), watch_limits.HOOK_TIMEOUT)
+    try:
+        return trusting(config.sources.upstream_roots).wrap_socket(sock, server_hostname=name) if secure else sock
+    except ssl.SSLCertVerificationError as error:
+        raise Unavailable(f"{name}: {error.verify_message}; check upstream_ca and the clock") from None
+
+
+def _post(url: str, token_file: str | None, host: str, action: str, config: Config) -> None:
+    parts = urlsplit(url)
+    headers = {"Host": parts.netloc, "Content-Type": "application/json"}
     if token_file:
-        token = read_limited(Path(token_file), watch_limits.HOOK_TOKEN_BYTES).decode("latin-1").strip()
-        if not (token.isascii() and token.isprintable()):
-            raise Unavailable(f"{token_file} must hold one line of ASCII")
-        headers["Authorization"] = f"Bearer {token}"
-    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-    with closing(kind(parts.netloc, timeout=watch_limits.HOOK_TIMEOUT)) as connection:
+        headers["Authorization"] = f"Bearer {_token(token_file)}"
+    with closing(http.client.HTTPConnection(parts.netloc)) as connection:
+        connection.sock = _connect(parts, config)
         target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
         connection.request("POST", target, json.dumps({"v": 1, "host": host, "action": action}), headers)
         if (status := connection.getresponse().status) // 100 != 2:

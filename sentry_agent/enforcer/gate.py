@@ -67,7 +67,7 @@ class Gate:
         self.book = Book.read(home, can_isolate(config.wiring))
         self.leases = Leases(config.wiring.lease)
         self.ports = Ports(config, self._links_held_down, self.announce)
-        self.cutoffs = Cutoffs(config.wiring.watched, lambda name: self.book.has(name, "isolate"), self.announce)
+        self.cutoffs = Cutoffs(lambda: self.config, lambda name: self.book.has(name, "isolate"), self.announce)
         self.problems: dict[str, str] = {}
         self._home = home
         self._hosts = {name: _Host(mark(config.sources.slots[name])) for name in config.wiring.hosts}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from sentry_agent.gateway.refusal import Fault
 from sentry_agent.gateway.stream import Stream, TcpStream, TlsStream
+from sentry_agent.ipc.outbound import trusting
 from sentry_agent.model import limits
 from sentry_agent.model.destination import Address
 from sentry_agent.wire.body import Headers
@@ -23,9 +24,7 @@ class Trust:
     def of(cls, extra_roots: str | None) -> "Trust":
         contexts = []
         for protocols in (["http/1.1"], ["h2", "http/1.1"]):
-            contexts.append(context := ssl.create_default_context())
-            if extra_roots:
-                context.load_verify_locations(cadata=extra_roots)
+            contexts.append(context := trusting(extra_roots))
             context.set_alpn_protocols(protocols)
         return cls(*contexts)
 

@@ -2,11 +2,12 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
 from sentry_agent.lab.machine import Machine
-from sentry_agent.lab.world import RESOLVER, ROUTER, SERVER, wait_for
+from sentry_agent.lab.world import RESOLVER, SERVER, wait_for
 from tests.lab.conftest import running
 from tests.lab.support import FORWARDED, TRIPWIRE, connect, state
 from tests.lab.watching import act, drain, found, kinds, recorded, rewire
@@ -53,6 +54,9 @@ def plug(lab, number, switch):
 def lab():
     with running(POLICY, start=False) as lab:
         (lab.folder / "resolv.conf").write_text(f"nameserver {RESOLVER}\n")
+        lab.appliance.run("mount", "--bind", lab.folder / "resolv.conf", "/etc/resolv.conf")
+        (lab.folder / "token").write_bytes(b"\xef\xbb\xbfswitch-token\r\n")  # as Notepad saves it
+        webhook = {"webhook": "https://switch.lab.example/port?id=1", "token_file": str(lab.folder / "token")}
         lab.switch = Machine(beside=lab.appliance)
         switches = [lab.appliance, lab.switch, lab.switch, lab.switch]
         lab.watched = {name: plug(lab, n, switches[n]) for n, name in enumerate(NAMES)}
@@ -66,7 +70,7 @@ def lab():
         lab.threads.listen(lab.outside, FORWARDED, drain)
         cuts = [
             {"cut": {"link": "near0"}},
-            {"cut": {"webhook": f"http://{ROUTER}/port?id=1"}, "mirror_tunnel": True, "profile": "strict"},
+            {"cut": webhook, "mirror_tunnel": True, "profile": "strict"},
             {"cut": {"command": [shutil.which("sh"), "-c", SCRIPT, str(lab.folder)]}},
             {"quiet": "3s"},
         ]
@@ -128,8 +132,8 @@ def test_a_violation_on_a_tunnelled_mirror_calls_the_webhook(lab):
     host, calls = lab.watched["hooked"], []
 
     def port(call):
-        calls.append(json.loads(b"".join(call.body())))
-        lab.switch.ip(f"link set near1 {'down' if calls[-1]['action'] == 'cut' else 'up'}")
+        calls.append((call.headers["Host"], call.headers["Authorization"], json.loads(b"".join(call.body()))))
+        lab.switch.ip(f"link set near1 {'down' if calls[-1][2]['action'] == 'cut' else 'up'}")
         call.reply(b"")
 
     lab.web.routes["/port"] = port
@@ -138,8 +142,36 @@ def test_a_violation_on_a_tunnelled_mirror_calls_the_webhook(lab):
     wait_for(lambda: recorded(lab, "cut_confirmed", "hooked"), "the confirmation")
     assert not flowing(host)
     lab.cli("release", "hooked", "--reason", "test")
-    assert calls == [{"v": 1, "host": "hooked", "action": action} for action in ("cut", "restore")]
+    assert calls == [
+        ("switch.lab.example", "Bearer switch-token", {"v": 1, "host": "hooked", "action": action})
+        for action in ("cut", "restore")
+    ]
     wait_for(lambda: flowing(host), "traffic")
+
+
+def test_the_token_goes_to_no_server_whose_certificate_does_not_verify(lab):
+    calls = []
+    lab.web.routes["/port"] = lambda call: (calls.append(call.path), call.reply(b""))
+    wiring = (file := lab.state / "appliance.yaml").read_text()
+    file.write_text(wiring.replace("upstream_ca:", "#"))
+    lab.cli("config", "apply")
+    refused = lab.cli("isolate", "hooked", "--reason", "test", check=False)
+    assert (refused.returncode, "upstream_ca" in refused.stderr, calls) == (1, True, [])
+    file.write_text(wiring)
+    lab.cli("config", "apply")
+    wait_for(lambda: calls, "the next try")
+    lab.cli("release", "hooked", "--reason", "test")
+
+
+def test_a_name_resolves_where_confinement_has_hidden_resolv_conf(lab):
+    program = f"""
+import asyncio
+from sentry_agent.ipc.outbound import address_of
+print(asyncio.run(address_of("switch.lab.example", ["{RESOLVER}"])))
+"""
+    hide = 'mount -t tmpfs none /etc && ln -s /run/none /etc/resolv.conf && exec "$@"'
+    printed = lab.appliance.run("unshare", "--mount", "sh", "-c", hide, "sh", sys.executable, "-c", program).stdout
+    assert printed.strip() == SERVER
 
 
 def test_a_command_that_fails_is_tried_again_and_one_that_cuts_nothing_is_a_finding(lab):
