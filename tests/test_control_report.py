@@ -68,6 +68,7 @@ def drilled(**drills):
     return {"drills": SOUND.drills | drills}
 
 
+LASTING = "drills: {evidence_lasts: 30d}"
 UNHEARD = dict.fromkeys(("configuration", "patch_age", "image", "confinement"), "not shown")
 
 
@@ -93,6 +94,7 @@ UNHEARD = dict.fromkeys(("configuration", "patch_age", "image", "confinement"), 
         # Evidence lapses, and a failure does not.
         (drilled(isolation=kept(age=14 * DAY), rebuild=kept(age=90 * DAY)), {}, "II"),
         (drilled(isolation=kept(age=14 * DAY + 1)), {"revocation": "not shown"}, None),
+        (drilled(isolation=kept(age=30 * DAY)) | {"config": config("mode: enforce", LASTING)}, {}, "II"),
         (drilled(isolation=kept(age=-DAY)), {"revocation": "not shown"}, None),
         (drilled(rebuild=kept(age=91 * DAY)), {"rebuild": "not shown"}, None),
         (drilled(management=kept("failed", 400 * DAY)), {"default_deny": "failed"}, "I"),

@@ -305,6 +305,15 @@ def test_a_compensation_leaves_the_undo_to_follow(office):
     assert [at.after(seconds) for seconds in (0, 1, 100, 1)] == [["compensate"], [], ["undo"], []]
 
 
+@pytest.mark.parametrize(("lookback", "calls"), [("2m", ["compensate"]), ("1m", [])])
+def test_a_demotion_reaches_back_no_further_than_it_is_told(office, lookback, calls):
+    earning = f"earning: {{on_demotion: compensate, lookback: {lookback}}}"
+    at = office(f"{earning}, compensate: {{method: POST, url: 'https://a.example'}}")
+    at.ask(), at.after(0), at.after(90)
+    at.do(levels.demote, g.Demote(token=at.token, host="h", action="a", reason="r"))
+    assert at.after(0) == calls
+
+
 def test_an_undo_that_failed_runs_again_once_a_person_finds_the_action_in_force(office):
     at = office("max_ttl: 100s")
     action, _ = at.ask(), at.after(0)

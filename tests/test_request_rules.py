@@ -67,6 +67,16 @@ def test_git_rules(line, git, reason):
     assert decide(GIT, facts_of(line, git=git)).reason == reason
 
 
+@pytest.mark.parametrize("rule", ["to: github.com, git: {{repos: [acme/*], {}}}", "preset: github, {}"])
+def test_delete_covers_only_the_refs_that_may_be_pushed(rule):
+    def deletes(ref, settings='push: "refs/heads/agent/*", delete: true'):
+        facts = facts_of("POST github.com/acme/app/git-receive-pack", git=GitFact(PUSH, ((ref, True),)))
+        return decide(policy(f"{{{rule.format(settings)}}}"), facts).allow
+
+    assert (deletes("refs/heads/agent/a"), deletes("refs/heads/main")) == (True, False)
+    assert not deletes("refs/heads/agent/a", 'push: "refs/heads/agent/*"')
+
+
 def test_a_fetch_is_a_read_and_a_push_is_a_write():
     asked = (facts_of(f"POST g.example/acme/app/{service}", git=GitFact(service)) for service in (FETCH, PUSH))
     assert [decide(GIT, facts).write for facts in asked] == [False, True]

@@ -173,15 +173,16 @@ def test_dns_tunnel_thresholds():
 def test_an_upload_is_held_against_earlier_hours_and_cannot_raise_its_own_bar(tmp_path):
     flow, _ = FlowTable(print).see(packet(LINK.out()), True, 0)
 
-    def minute(detector, mebibytes, hour, number=0):
+    def minute(detector, mebibytes, hour, number=0, **more):
         detector.add(flow, mebibytes * MIB)
-        return bool(detector.check(hour * 3600 + number * 100, hour, Upload(floor_mib=10)))
+        return bool(detector.check(hour * 3600 + number * 100, hour, Upload(floor_mib=10, **more)))
 
     first = UploadDetector({})
     assert [minute(first, size, 0, n) for n, size in enumerate([10, 1000, 0, 11])] == [False, True, False, True]
     assert baselines.write(tmp_path, baselines.Baselines(hosts={"a": first.peaks}))
     for size, hour, raised in ((100, 1, False), (101, 1, True)):
         assert minute(UploadDetector(baselines.read(tmp_path).hosts["a"]), size, hour) == raised
+    assert [minute(UploadDetector(dict(first.peaks)), size, 1, factor=2) for size in (20, 21)] == [False, True]
 
 
 def account(after, sockets=(), boot="one", sent=0, complete=True, interfaces=(), routes=()):

@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from urllib.parse import unquote
@@ -64,15 +65,28 @@ actions:
     execute: {{method: PUT, url: "{OPS}/blocks/{{target}}", credential: ops}}
     undo: {{method: DELETE, url: "{OPS}/blocks/{{result.name}}", credential: ops}}
   pay: {{reversible: true, impact: medium, review: false, limits: {{amount: {{max: 10}}}}, earning: {{sample: 0}}}}
+  credit: {{reversible: true, impact: medium, review: false, protected: [cfo*], target_from: to.name}}
+  ring:
+    reversible: true
+    impact: low
+    review: false
+    execute: {{method: POST, url: "{OPS}/log/ring", credential: ops, scheme: Basic}}
   brief: {{expires: 1s, execute: {{method: POST, url: "{OPS}/log/brief", credential: ops}}}}
 profiles:
   coder:
     owner: owner@example.com
     model: worker
-    authority: {{block: {{start: auto}}, disable: {{start: auto}}, refund: {{start: auto}}, pay: {{start: auto}}}}
+    authority:
+      block: {{start: auto}}
+      disable: {{start: auto}}
+      refund: {{start: auto}}
+      pay: {{start: auto}}
+      credit: {{start: auto}}
+      ring: {{start: auto}}
     allow:
       - {{to: shop.lab.example, methods: [GET, POST]}}
       - {{to: shop.lab.example, methods: [POST], paths: ["/log/pay"], action: pay}}
+      - {{to: shop.lab.example, methods: [POST], paths: ["/log/credit"], action: credit}}
       - {{to: tools.lab.example, paths: [/log/mcp], mcp: {{tools: [look, {{name: pay, action: pay}}]}}}}
       - {{to: mail.lab.example, methods: [GET], label: private}}
       - {{to: web.lab.example, methods: [GET], label: untrusted}}
@@ -326,6 +340,24 @@ def test_an_unmodified_agents_request_is_held_and_sent_once(lab):
     assert lab.service.log == [("pay", {"amount": 5}), ("pay", {"amount": 50})]
 
 
+def test_a_held_request_takes_its_target_from_a_parameter(lab):
+    assert post(lab.host, "shop", "/log/credit", {"to": {"name": "intern"}})["result"] == 1
+    for body in ({"name": "intern"}, {"to": {"name": ["cfo"]}}, {"to": {"name": "intern", "Name": "cfo"}}):
+        assert "needs the parameter to.name" in post(lab.host, "shop", "/log/credit", body)["detail"]
+    with ThreadPoolExecutor(1) as pool:
+        held = pool.submit(post, lab.host, "shop", "/log/credit", {"to": {"name": "CFO"}})
+        action = waiting(lab)
+        assert action["reason"] == "protected_target"
+        admin(lab, g.Deny(token=lab.tokens["ann"], id=action["id"]))
+        assert held.result()["reason"] == "action_refused"
+    assert lab.service.log == [("credit", {"to": {"name": "intern"}})]
+
+
+def test_a_call_can_carry_its_secret_as_basic_authentication(lab):
+    assert outcome(lab.host, ask(lab.host, "ring", "x"))["state"] == "executed"
+    assert lab.web.requests[-1].headers["authorization"] == f"Basic {b64encode(SECRET.encode()).decode()}"
+
+
 def test_a_held_tool_call_is_refused_with_its_id_and_a_retry_joins_it(lab):
     def tool(number, name):
         message = {
@@ -420,6 +452,27 @@ def test_the_four_moments_of_a_workflow(lab):
     assert {("acknowledged", "ann"), ("checkpoint missed", None), ("checkpoint", "ann"), ("closed", "bob")} < set(
         moments
     )
+
+
+def test_a_case_gives_a_workflow_a_new_scope_and_a_failed_check_can_be_explained(lab):
+    host = lab.hosts[1]
+    workflow = api(host, "workflows", {"scope": {"summary": "wide", "destinations": ["old.lab.example"]}})["id"]
+    referred = operate(lab, "rae", "case", "refer", host.name, "--reason", "wide", "--tier", "incident", "--json")
+    case = json.loads(referred.stdout)
+    assert case["tier"] == "incident"
+    scope = "--scope", "narrow", "--destination", "new.lab.example", "--action", "block"
+    operate(lab, "ann", "case", "modify", case["id"], "--reason", "one site", *scope)
+
+    def write(name):
+        admin(lab, g.Checkpoint(token=lab.tokens["ann"], id=workflow))
+        return post(host, name, "/log/write", {}).get("reason", "sent")
+
+    assert (write("old"), write("new")) == ("out_of_scope", "sent")
+    assert outcome(host, ask(host, "block", "b", evidence=[1]))["state"] == "executed"
+    api(host, f"workflows/{workflow}/complete", {})
+    lab.service.blocks.clear()
+    operate(lab, "bob", "workflow", "close", workflow, "--verified", "it is up", "--despite", "lifted by hand")
+    assert records(lab, "workflow", id=workflow, event="closed")[0]["despite"] == "lifted by hand"
 
 
 def test_a_case_pauses_the_host_and_moves_up_until_a_tier_answers(lab):

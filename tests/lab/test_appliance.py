@@ -1,9 +1,13 @@
 """The appliance itself: what a host can reach on it, and what each process can do."""
 
+import json
+import select
 import socket
+import subprocess
 import sys
 import time
 from contextlib import suppress
+from ipaddress import ip_address, ip_network
 
 import pytest
 
@@ -17,7 +21,21 @@ from sentry_agent.model.addressing import GATEWAY_PORT
 from sentry_agent.model.errors import Refused
 from sentry_agent.model.folder import PROCESSES, StateFolder
 from sentry_agent.model.records import Entry
-from tests.lab.support import FORWARDED, HOST, POLICY, connect, echo, processes, reaches, resolve, state, stopped
+from tests.lab.support import (
+    FORWARDED,
+    HOST,
+    POLICY,
+    RELAYED,
+    WATCH,
+    connect,
+    echo,
+    processes,
+    query,
+    reaches,
+    resolve,
+    state,
+    stopped,
+)
 
 WIDE_OPEN = POLICY.replace("    deny:", '      - to: "0.0.0.0/0:*"\n      - to: "[::/0]:*"\n    deny:')
 
@@ -124,6 +142,45 @@ def test_the_management_network_is_out_of_reach_by_address_and_by_name(new_lab):
         assert wire.since(0) == []
     finally:
         management.close()
+
+
+def test_a_grant_reaches_a_private_address_only_if_it_says_so(lab):
+    lab.outside.ip("addr add 10.9.0.2/32 dev lo")
+    lab.threads.listen(lab.outside, 22, echo)
+    lab.resolver.zone["inner.lab.example"] = ["10.9.0.2"]
+    for more, passes in (([], False), (["--private"], True)):
+        lab.cli("grant", HOST, "inner.lab.example:22", "--for", "1m", "--reason", "a test", *more)
+        assert reaches(lab.host, resolve(lab.host, "inner.lab.example"), 22) == passes
+
+
+def test_a_cut_and_a_grant_keep_to_their_protocol(lab):
+    def arriving(port):
+        began = time.time()
+        reaches(lab.host, SERVER, port)
+        with connect(lab.host, SERVER, port, socket.SOCK_DGRAM) as sock:
+            sock.send(b"?")
+        time.sleep(WATCH)
+        return {arrival.start[9] for arrival in lab.wire.since(began) if arrival.destination == SERVER}
+
+    assert (arriving(FORWARDED), arriving(9)) == ({socket.IPPROTO_TCP, socket.IPPROTO_UDP}, set())
+    lab.cli("cut", HOST, f"{SERVER}:{FORWARDED}", "--protocol", "udp", "--reason", "a test")
+    lab.cli("grant", HOST, f"{SERVER}:9", "--protocol", "udp", "--for", "1m", "--reason", "a test")
+    assert (arriving(FORWARDED), arriving(9)) == ({socket.IPPROTO_TCP}, {socket.IPPROTO_UDP})
+
+
+def test_names_take_their_addresses_from_another_pool_and_a_refusal_can_be_followed(new_lab):
+    pools = "100.80.0.0/18", "fd99:5::/112"
+    lab = new_lab(POLICY, name_pool=list(pools))
+    lab.threads.listen(lab.outside, RELAYED, echo)
+    following = "ledger", "show", "--denied", "--follow", "--json"
+    follower = lab.appliance.start(sys.executable, "-m", "sentry_agent", *following, stdout=subprocess.PIPE)
+    for version, pool in zip((4, 6), pools, strict=True):
+        address = resolve(lab.host, "echo.lab.example", version)
+        assert ip_address(address) in ip_network(pool) and reaches(lab.host, address, RELAYED)
+    for name in ("first.example", "second.example"):  # the second comes once it is surely following
+        assert not query(lab.host, name).answer
+        assert select.select([follower.stdout], [], [], 20)[0]
+        assert json.loads(follower.stdout.readline())["data"]["facts"]["name"] == name
 
 
 def test_a_port_that_joins_a_bridge_is_reported_and_gets_no_lease(lab):

@@ -33,9 +33,17 @@ credentials:
   person:
     destinations: [person.lab.example]
     oauth2: {{token_url: "https://login.lab.example/person", client_id: cli, grant: refresh_token}}
+  posted:
+    destinations: [posted.lab.example]
+    oauth2: {{token_url: "https://login.lab.example/posted", client_id: a, client_auth: post, parameters: {{aud: b}}}}
   app:
     destinations: [app.lab.example]
-    github_app: {{app_id: 12, installation_id: 34, api_url: "https://app.lab.example/api/v3", repositories: [one]}}
+    github_app:
+      app_id: 12
+      installation_id: 34
+      api_url: https://app.lab.example/api/v3
+      repositories: [one]
+      permissions: {{contents: read}}
   filed: {{destinations: [filed.lab.example]}}
   asked: {{destinations: [asked.lab.example]}}
   metered: {{destinations: [metered.lab.example], budget: {{requests: 3, per: {FOREVER}}}}}
@@ -46,6 +54,7 @@ profiles:
       - {{to: maps.lab.example, credential: maps}}
       - {{to: machine.lab.example, credential: machine}}
       - {{to: person.lab.example, credential: person}}
+      - {{to: posted.lab.example, credential: posted}}
       - {{to: app.lab.example, credential: app}}
       - {{to: filed.lab.example, credential: filed}}
       - {{to: asked.lab.example, credential: asked}}
@@ -64,6 +73,7 @@ SECRETS = {
     "maps": "maps/secret+8e1d&x",
     "machine": "machine:secret-70c2",
     "person": "refresh-0",
+    "posted": "posted&secret-19d4",
     "app": APP_KEY.private_bytes(Encoding.PEM, PrivateFormat.TraditionalOpenSSL, NoEncryption()).decode(),
     "metered": "metered-secret-41aa",
 }
@@ -164,6 +174,24 @@ def test_client_credentials_are_exchanged_once_and_again_after_a_401(lab):
     assert base64.b64decode(sent(lab, "login")[0].split()[1]) == b"agent+1:machine%3Asecret-70c2"
 
 
+def test_a_client_secret_can_go_in_the_form_instead(lab):
+    form = {}
+
+    def issue(exchange):
+        form.update(parse_qsl(b"".join(exchange.body()).decode()))
+        exchange.reply(b'{"access_token": "access-by-form"}')
+
+    lab.web.routes["/posted"] = issue
+    call(lab.host, "posted", token=placeholder(lab.host, name="posted"))
+    assert (sent(lab, "login"), sent(lab, "posted")) == ([""], ["access-by-form"])
+    assert form == {
+        "grant_type": "client_credentials",
+        "client_id": "a",
+        "client_secret": SECRETS["posted"],
+        "aud": "b",
+    }
+
+
 def test_a_refresh_token_is_used_once_however_many_ask_and_its_successor_survives_a_crash(lab):
     valid = ["refresh-0"]
 
@@ -199,7 +227,7 @@ def test_a_github_app_gets_an_installation_token(lab):
         APP_KEY.public_key().verify(decoded[0], signed.encode(), padding.PKCS1v15(), hashes.SHA256())
         claims, now = json.loads(decoded[1]), time.time()
         assert claims["iss"] == "12" and claims["iat"] < now < claims["exp"] <= claims["iat"] + 600
-        assert json.loads(b"".join(exchange.body())) == {"repositories": ["one"]}
+        assert json.loads(b"".join(exchange.body())) == {"repositories": ["one"], "permissions": {"contents": "read"}}
         reply = {"token": "ghs_installation-token", "expires_at": timestamp(now + 3600)[:19] + "Z"}
         exchange.reply(json.dumps(reply).encode(), 201, {"Date": formatdate(now, usegmt=True)})
 
