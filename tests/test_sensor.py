@@ -330,6 +330,9 @@ def test_every_finding_has_a_technique_in_the_manual_and_any_summary_makes_a_val
         ("mirror: eth2", "mirror: eth2, cut: {command: [ovs-vsctl]}", "full path"),
         ("mirror: eth2", "mirror: eth2, cut: {webhook: 'https://me:hunter2@sw.example'}", "no password"),
         ("mirror: eth2", "mirror: eth2, cut: {webhook: 'http://sw.example', token_file: /t}", "in the clear"),
+        ("mirror: eth2", "mirror: eth2, cut: {webhook: 'http://sw.example:99999'}", "no usable host and port"),
+        ("mirror: eth2", "mirror: eth2, cut: {webhook: 'http://[2001:db8::1/'}", "no usable host and port"),
+        ("mirror: eth2", "mirror: eth2, cut: {webhook: 'http://:80/'}", "no usable host and port"),
         ("port: eth1", "port: eth1, mirror_tunnel: true", "needs a `mirror`"),
     ],
 )

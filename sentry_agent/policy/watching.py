@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Annotated, Self
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -19,7 +21,10 @@ AbsolutePath = Annotated[str, Field(pattern=r"^/[^\x00]*$", max_length=watch_lim
 def _url(text: str) -> str:
     if not re.fullmatch(r"https?://[A-Za-z0-9.:\[\]-]+(/[!-~]*)?", text):
         raise InputError("expected an http or https URL with no password in it; a token goes in token_file")
-    return text
+    with suppress(ValueError):
+        if (parts := urlsplit(text)).hostname and parts.port != 0:
+            return text
+    raise InputError("this URL has no usable host and port")
 
 
 class Cutter(Section):
