@@ -1,6 +1,6 @@
 import time
 
-from sentry_agent.enforcer import applied
+from sentry_agent.enforcer import applied, heap
 from sentry_agent.enforcer.book import OPERATOR
 from sentry_agent.enforcer.drills import Drills
 from sentry_agent.enforcer.gate import Gate
@@ -22,6 +22,7 @@ from sentry_agent.policy.config import parse_config
 
 
 def main(folder: StateFolder) -> None:
+    heap.map_large_blocks()
     home = folder.home("enforcer")
     with locked(home):
         sources = applied.read(home)
