@@ -38,9 +38,9 @@ $(VENV)/.product: pyproject.toml constraints.txt | system
 	$(INSTALL) --editable .
 	@touch $@
 
-$(VENV)/.tools: $(VENV)/.product
+$(VENV)/.tools: pyproject.toml constraints.txt | system
 	$(INSTALL) --editable '.[dev]'
-	@touch $@
+	@touch $@ $(VENV)/.product
 
 # Benchmarks, fuzzing and images keep their targets beside their own files.
 include $(wildcard */targets.mk)
