@@ -3,7 +3,7 @@ from contextlib import closing
 from sentry_agent.core import fetcher
 from sentry_agent.core.service import Core
 from sentry_agent.core.stores import Stores
-from sentry_agent.ipc import channel, process
+from sentry_agent.ipc import channel, heap, process
 from sentry_agent.ipc.confine import confine
 from sentry_agent.ipc.server import Server
 from sentry_agent.model.files import locked
@@ -13,6 +13,7 @@ _CALLERS: tuple[Caller, ...] = ("admin", "gateway", "sensor", "courier")
 
 
 def main(folder: StateFolder) -> None:
+    heap.share_among_threads()
     to_fetcher = fetcher.start(folder)
     with locked(folder.home("core")):
         listeners = {caller: channel.listen(folder, caller, "core") for caller in _CALLERS}

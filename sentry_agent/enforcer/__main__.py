@@ -1,6 +1,6 @@
 import time
 
-from sentry_agent.enforcer import applied, heap
+from sentry_agent.enforcer import applied
 from sentry_agent.enforcer.book import OPERATOR
 from sentry_agent.enforcer.drills import Drills
 from sentry_agent.enforcer.gate import Gate
@@ -10,7 +10,7 @@ from sentry_agent.enforcer.netlink import TripLog
 from sentry_agent.enforcer.probe_sockets import ProbeSockets
 from sentry_agent.enforcer.service import Service
 from sentry_agent.enforcer.table import Table
-from sentry_agent.ipc import channel, manager, process
+from sentry_agent.ipc import channel, heap, manager, process
 from sentry_agent.ipc.confine import CAP_NET_ADMIN, confine
 from sentry_agent.ipc.priority import hurry
 from sentry_agent.ipc.server import Server
