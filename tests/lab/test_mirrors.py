@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from sentry_agent.lab.machine import Machine
-from sentry_agent.lab.world import RESOLVER, SERVER, wait_for
+from sentry_agent.lab.world import RESOLVER, ROUTER, SERVER, wait_for
 from tests.lab.conftest import running
 from tests.lab.support import FORWARDED, TRIPWIRE, connect, state
 from tests.lab.watching import act, drain, found, kinds, recorded, rewire
@@ -147,6 +147,18 @@ def test_a_violation_on_a_tunnelled_mirror_calls_the_webhook(lab):
         for action in ("cut", "restore")
     ]
     wait_for(lambda: flowing(host), "traffic")
+
+
+def test_a_webhook_can_be_plain_http_at_an_address(new_lab):
+    cut = {"webhook": f"http://{ROUTER}/port?id=1"}
+    watched = {"plain": {"mirror": "span0", "addresses": ["172.20.0.2"], "profile": "coder", "cut": cut}}
+    lab, calls = new_lab(POLICY, start=False, watched=watched), []
+    lab.appliance.ip("link add span0 type veth peer name copy0")
+    lab.web.routes["/port"] = lambda call: (calls.append(json.loads(b"".join(call.body()))), call.reply(b""))
+    lab.start()
+    for command in ("isolate", "release"):
+        lab.cli(command, "plain", "--reason", "test")
+    assert calls == [{"v": 1, "host": "plain", "action": action} for action in ("cut", "restore")]
 
 
 def test_the_token_goes_to_no_server_whose_certificate_does_not_verify(lab):
